@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from trtweave.cache.bundle import is_bundle, write_bundle
 from trtweave.config import named_files
 from trtweave.errors import CacheError, CipherError, OptionError
-from trtweave.files import write_atomically
+from trtweave.files import refuse_replacing, write_atomically
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -30,8 +30,7 @@ class Engine:
         self.options = job.options
         self._keyring = job.keyring
         self.sealed = self._keyring.cipher is not None
-        self._model_files = _model_files(job)
-        self._named_files = set(map(os.path.realpath, named_files(job.options)))
+        self._inputs = set(map(os.path.realpath, _model_files(job) + named_files(job.options)))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write a bundle, which `trtweave.load` opens without the ONNX model. A key seals it."""
@@ -64,12 +63,7 @@ class Engine:
     @contextmanager
     def _writing(self, path: str | os.PathLike[str]) -> Iterator[Path]:
         target = Path(path).expanduser()
-        if target.resolve() in self._model_files:
-            raise OptionError(f"Writing {str(target)!r} would replace the model itself. Choose another path.")
-        if target.is_file() and os.path.realpath(target) in self._named_files:
-            raise OptionError(
-                f"Writing {str(target)!r} would replace a key or another input. Choose another path."
-            )
+        refuse_replacing(target, self._inputs)
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             yield target
@@ -81,7 +75,7 @@ class Engine:
         return f"<Engine {report.name!r}: {report.backend}, {report.precision}{', sealed' * self.sealed}>"
 
 
-def _model_files(job: Job) -> set[Path]:
+def _model_files(job: Job) -> list[str]:
     """The ONNX file and its external data. A bundle may replace itself, to change its key."""
     is_built = job.options.raw_engine or is_bundle(job.source.data)
-    return set() if is_built else {path.resolve() for path in job.source.paths}
+    return [] if is_built else list(map(str, job.source.paths))

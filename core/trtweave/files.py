@@ -1,13 +1,21 @@
-"""Writing a file so that it is either whole or unchanged."""
+"""Writing a file so that it is either whole or unchanged, and replaces no input."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from trtweave.errors import OptionError
+
 PARTIAL_SUFFIX = ".partial"
 _MAX_STEM_BYTES = 100
+
+
+def refuse_replacing(target: Path, inputs: Iterable[str]) -> None:
+    """Raise if `target` is one of the `inputs`, under any name. Those that do not exist are skipped."""
+    if os.path.isfile(target) and any(map(target.samefile, filter(os.path.exists, inputs))):
+        raise OptionError(f"Writing {str(target)!r} would replace an input. Choose another path.")
 
 
 @contextmanager

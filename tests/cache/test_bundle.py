@@ -113,7 +113,7 @@ def test_saving_never_replaces_the_model(model):
     onnx.save(models.scale(2), model, save_as_external_data=True, location="weights", size_threshold=0)
     engine, before = tw.build(model, backend="cpu"), caching.snapshot(model.parent)
     for path in before:
-        with pytest.raises(OptionError, match="the model itself"):
+        with pytest.raises(OptionError, match="replace an input"):
             engine.save(path)
     with pytest.raises(CacheError, match="Cannot write"):
         engine.save(model.parent)
@@ -122,7 +122,7 @@ def test_saving_never_replaces_the_model(model):
 
 def test_saving_never_replaces_the_key(model):
     Path("engine.key").write_text("ab" * 32)
-    with pytest.raises(OptionError, match="replace a key"):
+    with pytest.raises(OptionError, match="replace an input"):
         tw.build(model, backend="cpu", key="file:engine.key").save("engine.key")
     assert Path("engine.key").read_text() == "ab" * 32
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trtweave.config import named_files, resolve
 from trtweave.errors import ModelError, OptionError
+from trtweave.files import refuse_replacing
 from trtweave.options import Options
 from trtweave.source import ModelSource
 
@@ -27,11 +28,9 @@ def check_outputs(
     existing = list(filter(os.path.isfile, paths))
     if not existing:
         return
-    named = (*named_files(resolve(options)), *data, *_model_files(model))
-    inputs = [each for each in named if each and os.path.exists(each)]
+    inputs = [*named_files(resolve(options)), *filter(None, data), *_model_files(model)]
     for path in existing:
-        if any(map(path.samefile, inputs)):
-            raise OptionError(f"Writing {str(path)!r} would replace an input. Choose another path.")
+        refuse_replacing(path, inputs)
 
 
 def _check_writable(path: Path, makes_folders: bool) -> None:
@@ -46,10 +45,10 @@ def _check_writable(path: Path, makes_folders: bool) -> None:
         raise OptionError(f"Cannot write {str(path)!r}: it, or its folder, is read-only.")
 
 
-def _model_files(model: Path | None) -> list[Path]:
+def _model_files(model: Path | None) -> list[str]:
     if model is None or not model.is_file():  # A pipe can be read only once.
         return []
     try:
-        return ModelSource(model).paths
+        return list(map(str, ModelSource(model).paths))
     except ModelError:  # A bundle or an engine.
-        return [model]
+        return [str(model)]
