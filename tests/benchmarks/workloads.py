@@ -86,7 +86,7 @@ def measure(case, stem, stack):
     calls = peers | {"run": session.run, "run, cuda backend": on_cuda.run}
     warm_up = 2 * len(batches) + 3  # Everyone has met each shape twice.
     times = take_turns({label: over_batches(call) for label, call in calls.items()}, warm_up=warm_up)
-    grouped = take_turns({"map": run_map}, warm_up=warm_up // GROUP + 1)
+    grouped = take_turns({"map": run_map}, warm_up=8 * warm_up // GROUP + 1)  # So has each lane, mostly.
     times["map"] = tuple(time / GROUP for time in grouped["map"])
     print(f"{case.__name__}: milliseconds per call (median, p99)")
     for label, (median, worst) in times.items():
