@@ -123,3 +123,11 @@ def test_a_recursive_function_never_reaches_a_backend(backend):
     for form in (model, model.SerializeToString()):
         with pytest.raises(ModelError, match="call themselves"):
             tw.build(form, backend=backend)
+
+
+@pytest.mark.parametrize("size", [100, 2**21])
+def test_hashing_ahead_gives_the_same_digest(size):
+    content = np.random.default_rng(0).bytes(size)
+    early = ModelSource(content)
+    early.start_hashing()
+    assert early.file_digest == ModelSource(content).file_digest != ModelSource(content[1:]).file_digest

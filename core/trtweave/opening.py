@@ -40,6 +40,8 @@ def make_engine(model: Model, options: Options) -> Engine:
 def _obtain(job: Job) -> Obtained:
     options, plugins = job.options, job.plugins
     prebuilt = options.raw_engine or is_bundle(job.source.data)
+    if not prebuilt:
+        job.source.start_hashing()
     backend = None if prebuilt else job.chosen.backend.name
     policy.enforce(plugins, policy.OptionsSubject(options, backend, plugins.loaded))
     layers = LayerGuard(job)

@@ -18,6 +18,7 @@ from trtweave.errors import ModelError
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from concurrent.futures import Future
 
     import onnx
 
@@ -73,6 +74,7 @@ class ModelSource:
         self.path: Path | None = None
         self._proto: onnx.ModelProto | None = None
         self._serialized: bytes | None = None
+        self._hashing: Future[str] | None = None
         if isinstance(model, str | os.PathLike):
             self.path = Path(os.path.expanduser(model)).absolute()
             self.data = self._map(self.path, "the model")
@@ -111,10 +113,19 @@ class ModelSource:
     def label(self) -> str:
         return repr(str(self.path)) if self.path else "the model"
 
+    def start_hashing(self) -> None:
+        """Work out a large file's `file_digest` on another thread, while the caller imports a backend."""
+        if len(self.data) > _PARALLEL_HASH:
+            from concurrent.futures import ThreadPoolExecutor
+
+            pool = ThreadPoolExecutor(1, "trtweave-hash")
+            self._hashing = pool.submit(digest, self.data)
+            pool.shutdown(wait=False)
+
     @cached_property
     def file_digest(self) -> str:
         """Of the main file alone."""
-        return digest(self.data)
+        return self._hashing.result() if self._hashing else digest(self.data)
 
     @cached_property
     def external_files(self) -> tuple[str, ...]:
